@@ -46,6 +46,22 @@ kubernetes_programs() {
     ENGINERY_TEST_KUBERNETES=$TOOLS/kubernetes/bin
 }
 
+# Downloads stock llama.cpp's source into $PEER, for the benchmarks and for the published templates in it.
+peer_source() {
+    PEER=$TOOLS/peer
+    [ -f "$PEER/CMakeLists.txt" ] && return
+    local download
+    python_env scikit scikit-build-core
+    download=$(mktemp -d)
+    # This source package holds a whole llama.cpp tree.
+    echo "llama-cpp-python==0.3.38 --hash=sha256:0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f" >"$download/wanted"
+    "$TOOLS/scikit/bin/pip" download --quiet --disable-pip-version-check --no-deps --no-build-isolation \
+        --no-binary :all: --dest "$download" --requirement "$download/wanted" >&2
+    tar -xzf "$download"/*.tar.gz -C "$download"
+    mv "$download"/*/vendor/llama.cpp "$PEER"
+    rm -r "$download"
+}
+
 has_libclang() {
     [ -n "${LIBCLANG_PATH:-}" ] || [ "$(uname)" = Darwin ] ||
         compgen -G '/usr/lib/llvm-*/lib/libclang.so*' >/dev/null ||

@@ -37,6 +37,9 @@ fi
 
 kubernetes_programs
 
+peer_source
+export ENGINERY_TEST_TEMPLATES=$PEER/models/templates
+
 agents="@openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5"
 export ENGINERY_TEST_AGENTS=$TOOLS/agents/node_modules/.bin
 if ! command -v npm >/dev/null; then

@@ -69,7 +69,25 @@ def requests() -> Iterator[Seed]:
             yield "request", route, json.dumps({"model": "tiny"} | body).encode()
 
 
+def replies() -> Iterator[Seed]:
+    """The published templates' turns, and for the planner a few of those templates and a `response_template`."""
+    turns = json.loads((WORK / "turns.json").read_text())
+    config = json.loads((WORK / "originals/wide-tied/model/tokenizer_config.json").read_text())
+    place = "wide-tied/model/tokenizer_config.json"
+    for turn in turns:
+        yield "reply", turn["name"], turn["reply"].encode()
+    for turn in turns[::8]:
+        source = Path(turn["path"]).read_text()
+        yield "tokenizer", place, json.dumps(config | {"chat_template": source}).encode()
+    tag = {"tag_pattern": r"<a (?P<key>\w+)>\s*(?P<value>.*?)</a>"}
+    calls = {"open_pattern": r"<do (?P<name>\w+)>", "close": "</do>", "content": "xml-inline", "content_args": tag}
+    fields = {"thinking": {"open": "<a>", "close": ["</a>"]}, "tool_calls": calls, "content": {}}
+    declared = {"chat_template": "{{ messages[0].content }}", "response_template": {"fields": fields}}
+    yield "tokenizer", place, json.dumps(config | declared).encode()
+
+
 if __name__ == "__main__":
-    for index, (target, place, contents) in enumerate([*cases(), *specs(), *webhooks(), *requests()]):
+    seeds = [*cases(), *specs(), *webhooks(), *requests(), *replies()]
+    for index, (target, place, contents) in enumerate(seeds):
         (WORK / "seeds" / target).mkdir(parents=True, exist_ok=True)
         (WORK / "seeds" / target / str(index)).write_bytes(f"{place}\n".encode() + contents)

@@ -1,5 +1,6 @@
 //! The ways by which outside data comes in, for scripts/fuzz. Any error is a right answer; a panic is none.
 
+use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,6 +13,8 @@ use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
 use enginery_build::{BuildConfig, BuildHistory, Builder};
 use enginery_controller::webhooks::{self, SENDERS};
+use enginery_model::text::reply::{ParsedReply, ReplyParser, ReplyShape, Tool};
+use enginery_model::text::{ChatFormat, Template};
 use enginery_server::LoadedEngine;
 use enginery_targets::devices::DeviceCatalog;
 use hyper::service::Service;
@@ -30,6 +33,7 @@ pub fn target(name: &str, work: PathBuf) -> Target {
         "header" => Box::new(|file, bytes| _ = enginery_model::Header::parse(file, &bytes)),
         "webhook" => Box::new(move |sender, bytes| runtime.block_on(webhook(sender, bytes))),
         "request" => request(runtime, &work.join("engine")),
+        "reply" => reply(&work.join("turns.json")),
         _ => panic!("there is no target `{name}`"),
     }
 }
@@ -92,4 +96,37 @@ fn request(runtime: Runtime, engine: &Path) -> Target {
         // A lawful request may ask for a long reply.
         runtime.block_on(async { _ = tokio::time::timeout(Duration::from_millis(200), answer).await });
     })
+}
+
+/// The input is a model's reply under a published template. It must be read alike whole and in pieces.
+fn reply(turns_file: &Path) -> Target {
+    let turns: Vec<Value> = serde_json::from_slice(&fs::read(turns_file).expect("the turns")).expect("JSON");
+    let parsers: HashMap<String, ReplyParser> = turns.iter().map(named_parser).collect();
+    Box::new(move |name, bytes| {
+        let reply = String::from_utf8_lossy(bytes);
+        let mut parser = parsers[name].clone();
+        let whole = parser.clone().parse_whole(&reply);
+        let characters: Vec<char> = reply.chars().collect();
+        let mut segments = Vec::new();
+        for piece in characters.chunks(1 + bytes.len() % 7) {
+            segments.extend(parser.push(&String::from_iter(piece), false));
+        }
+        segments.extend(parser.push("", true));
+        assert_eq!(ParsedReply::new(segments), whole);
+    })
+}
+
+/// `turn` is one of those that tests/templates/turns.py prints.
+fn named_parser(turn: &Value) -> (String, ReplyParser) {
+    let text = |value: &Value| value.as_str().expect("a text").to_owned();
+    let source = fs::read_to_string(text(&turn["path"])).expect("a template");
+    let named = [("eos_token".to_owned(), "</s>".to_owned())].into();
+    let template =
+        Template::load(&Default::default(), Some(&source), &named).ok().flatten().expect("it compiles");
+    let ends: Vec<String> = turn["ends"].as_array().into_iter().flatten().map(text).collect();
+    let syntax = ChatFormat::probe(&template, &Value::Null, &ends).syntax;
+    let functions = turn["tools"].as_array().into_iter().flatten().map(|tool| &tool["function"]);
+    let tools = functions.map(|tool| Tool::new(&text(&tool["name"]), tool["parameters"].clone())).collect();
+    let shape = ReplyShape { tools, ..ReplyShape::after_prompt(syntax, &text(&turn["prompt"])) };
+    (text(&turn["name"]), ReplyParser::new(shape, false))
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use enginery_gate::{Limits, Metric, PromptCheck};
 use enginery_model::Files;
-use enginery_model::text::{Chat, ChatEncoder, TextProcessor};
+use enginery_model::text::{Chat, ChatEncoder, Message, TemplateDate, TextProcessor};
 use enginery_runtime::KvCache;
+use proptest::strategy::Strategy;
 use proptest::{collection, sample};
 
 use crate::support::tokenizer::{BOS, END_OF_TURN, EOS, THINK};
@@ -152,6 +153,37 @@ fn what_a_template_writes_gets_the_library_s_ids_under_every_tokenizer() {
     }
 }
 
+#[test]
+fn a_prompt_that_takes_over_an_earlier_one_s_tokens_gets_the_same_ids() {
+    for name in names(cases_folder().join("chats")) {
+        let files = Files::in_folder(&cases_folder().join("chats").join(&name).join("model")).unwrap();
+        let words = TextProcessor::load(&files, None).unwrap();
+        let encoder = ChatEncoder::new(&words).unwrap();
+        let definition = words.tokenizer.to_json();
+        let mut parts = vec![" ", "\n", "The town stands where the river bends. ", "é", "<", ">"];
+        parts.extend(list(&definition["added_tokens"]).iter().take(12).map(|token| text(&token["content"])));
+        let parts: Vec<String> = parts.into_iter().map(String::from).collect();
+        let texts = collection::vec(
+            collection::vec(sample::select(parts), 1..6).prop_map(|parts| parts.concat() + "."),
+            5,
+        );
+        for_all(30, (texts, 0..5usize), |(texts, changed)| {
+            let render = |texts: &[String]| {
+                let roles = ["user", "assistant"].into_iter().cycle();
+                let messages: Vec<Message> =
+                    roles.zip(texts).map(|(role, text)| Message::new(role, text)).collect();
+                encoder.render_served(&messages, Value::Null, TemplateDate::Fixed).unwrap()
+            };
+            let earlier = render(&texts);
+            let mut texts = texts.clone();
+            texts[changed] += " And more.";
+            let later = render(&texts);
+            let resumed = encoder.encode_after(&later, &earlier, &encoder.encode(&earlier).unwrap());
+            assert_eq!(resumed.unwrap(), encoder.encode(&later).unwrap(), "{name}: {texts:?}");
+        });
+    }
+}
+
 /// The tiny tokenizer's ids as text, with each added token in guillemets.
 fn shown(ids: &[u32]) -> String {
     let bytes = ids.iter().flat_map(|id| match *id {
@@ -269,7 +301,9 @@ fn every_message_reaches_the_prompt_or_the_request_gets_400() {
     let call = |name: &str| json!({ "type": "function", "function": { "name": name, "arguments": "{}" } });
     let mut calling = messages(&["user=A", "assistant=B", "tool=C", "tool=D"]);
     calling[1]["tool_calls"] = json!([call("f"), call("g")]);
-    let spelled = "{\"name\": \"f\", \"arguments\": {}}\n{\"name\": \"g\", \"arguments\": {}}";
+    let spelled = ["f", "g"]
+        .map(|name| format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{}}}}\n</tool_call>"));
+    let spelled = spelled.join("\n");
     let results = "user=Tool result:\nC\n\nTool result:\nD;:";
     for (habit, messages, prompt) in [
         ("none", &later, "system=A;user=B;assistant=C;system=D;user=E;:"),
@@ -280,7 +314,7 @@ fn every_message_reaches_the_prompt_or_the_request_gets_400() {
         ("refuses system", &last, "user=A\n\nB\n\nC\n\nD;:"),
         ("none", &calling, "user=A;assistant=B;calls=fg;tool=C;tool=D;:"),
         ("calls need null", &calling, "user=A;assistant=B;calls=fg;tool=C;tool=D;:"),
-        ("one call", &calling, &format!("user=A;assistant=B{spelled};tool=C;tool=D;:")),
+        ("one call", &calling, "user=A;assistant=B;calls=f;tool=C;calls=g;tool=D;:"),
         ("drops tool", &calling, &format!("user=A;assistant=B{spelled};{results}")),
     ] {
         assert_eq!(shown(&tokens(&daemon, request(habit, messages))), prompt, "{habit}");

@@ -51,6 +51,7 @@ mod real_agents;
 mod reference;
 mod render;
 mod replica_memory;
+mod replies;
 mod report;
 mod reporting;
 mod rerankers;

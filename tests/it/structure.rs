@@ -47,7 +47,8 @@ fn a_model_that_knows_nothing_is_held_to_a_schema_and_to_each_family_s_calls() {
     {
         let mut model = Tiny::llama();
         model.edit("tokenizer_config.json", |config| config["chat_template"] = template(marks).into());
-        let home = Home::with(&model, "validate: {skip: [generation], tokens: 16}");
+        let home =
+            Home::with(&model, "target: {sequence_length: 2048}\nvalidate: {skip: [generation], tokens: 16}");
         let daemon = home.daemon();
         daemon.ready("tiny");
         let ask = |mut fields: Value| {
@@ -81,10 +82,7 @@ fn a_model_that_knows_nothing_is_held_to_a_schema_and_to_each_family_s_calls() {
                 );
             }
         }
-        assert_eq!(
-            ask(json!({ "tools": tools, "max_tokens": 1 })).status,
-            if marks == "unknown" { 400 } else { 200 }
-        );
+        ask(json!({ "tools": tools, "max_tokens": 1 })).ok();
         ask(json!({ "tool_choice": "required" })).refused(400, &["needs `tools`"]);
         let same = json!({ "type": "json_schema", "json_schema": { "schema": { "const": "aaaa" } } });
         ask(json!({ "response_format": same, "no_repeat_ngram_size": 1 }))

@@ -93,7 +93,7 @@ impl ClientRequest {
             conversation.tools.clear();
         }
         let chat = conversation.to_chat(builder.text.format());
-        Ok(vec![builder.chat_prompt(&chat, &conversation.prefill)?])
+        Ok(vec![builder.chat_prompt(&chat, &conversation.prefill, self.request.cache_salt.as_ref())?])
     }
 
     /// Builds the prompts, the grammar and the reply's parser. The call blocks. `defaults` are the spec's settings.

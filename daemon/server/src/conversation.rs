@@ -107,6 +107,8 @@ pub fn function_tool(
     parameters: Value,
     strict: Option<bool>,
 ) -> Value {
+    // A tool is not strict by default, and saying so would only lengthen the prompt.
+    let strict = strict.filter(|is_strict| *is_strict);
     let mut function =
         json!({ "name": name, "description": description, "parameters": parameters, "strict": strict });
     remove_nulls(&mut function);

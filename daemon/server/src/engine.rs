@@ -117,10 +117,11 @@ impl Engine {
                 setup,
             )?))
         };
+        let prompt_builder = PromptBuilder::new(text.clone(), &launch)?;
         Ok(Self {
             id: launch.engine,
             contents: engine::Manifest::read(folder)?.contents,
-            prompt_builder: PromptBuilder::new(text.clone(), &launch.tokenization)?,
+            prompt_builder,
             text,
             token_ids: launch.tokenization.token_ids,
             truncates: launch.tokenization.truncate,

@@ -14,7 +14,7 @@ mod embedding_service;
 pub mod embeddings;
 mod engine;
 mod fields;
-mod grammar;
+pub mod grammar;
 mod headers;
 mod ignored;
 mod loaded;

@@ -35,7 +35,7 @@ pub use request::{
     SubmitError, TokenLogprobs, Usage,
 };
 pub use schedule::DraftModel;
-pub use search::{Grammar, no_token_allowed};
+pub use search::{Grammar, GrammarCompiler, GrammarMatcher, no_token_allowed};
 pub use server::{InferenceServer, WholeReply};
 pub use settings::{KvCache, Load, Serving};
 pub use setup::ServerSetup;

@@ -5,4 +5,5 @@ mod parsers;
 mod settings;
 mod shell;
 
+pub use self::parsers::vllm_parser_flags;
 pub use self::settings::{ExportRecipe, ExportSummary, LaunchOptions};

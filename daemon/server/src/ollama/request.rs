@@ -67,6 +67,8 @@ struct OllamaCall {
     id: Option<String>,
     #[serde(rename = "type")]
     _kind: Option<String>,
+    #[serde(rename = "index")]
+    _index: Option<usize>,
     function: OllamaFunction,
 }
 

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use enginery_model::text::prompt::{PromptTrace, TagPosition, content, has_role};
-use enginery_model::text::{ChatEncoder, EncodedPrompt};
+use enginery_model::text::{ChatEncoder, EncodedPrompt, common_prefix_bytes};
 use serde_json::Value;
 
 /// The text that a template writes before the first message ends in a boundary only if it has at least this many
@@ -81,14 +81,4 @@ impl ChatLayout<'_> {
         let (tag, _) = previous_tag?;
         if tag.place == TagPosition::Start { None } else { Some(self.encoded.tokens_before(departure)) }
     }
-}
-
-fn common_prefix_bytes(a: &str, b: &str) -> usize {
-    const RUN: usize = 256;
-    // Most of a long prompt is equal, and slices compare far quicker than bytes do.
-    let a = a.as_bytes();
-    let b = b.as_bytes();
-    let equal_runs = a.chunks_exact(RUN).zip(b.chunks_exact(RUN)).take_while(|(a, b)| a == b);
-    let start = equal_runs.count() * RUN;
-    start + a[start..].iter().zip(&b[start..]).take_while(|(a, b)| a == b).count()
 }

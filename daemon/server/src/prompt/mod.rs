@@ -2,10 +2,12 @@
 
 mod boundaries;
 mod infill;
+mod recent;
 
 use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
+use enginery_artifact::LaunchSettings;
 use enginery_base::error::Result;
 use enginery_base::http::Rejection;
 use enginery_model::Problem;
@@ -13,12 +15,13 @@ use enginery_model::text::prompt::{
     PromptRenderer, PromptTrace, RenderFailure, TemplateFit, content, messages_of,
 };
 use enginery_model::text::{Chat, ChatEncoder, TemplateDate, TextProcessor};
-use enginery_runtime::Request;
-use enginery_spec::{SpecialTokens, Tokenization, excerpt};
+use enginery_runtime::{CacheSalt, Request};
+use enginery_spec::{SpecialTokens, excerpt};
 use serde_json::{Value, json};
 
 use self::boundaries::ChatLayout;
 use self::infill::InfillFormat;
+use self::recent::RecentPrompts;
 use crate::client_request::RawPrompt;
 use crate::fields::invalid_field;
 
@@ -56,15 +59,18 @@ impl Prompt {
 pub struct PromptBuilder {
     pub text: Arc<TextProcessor>,
     encoder: ChatEncoder,
+    recent: RecentPrompts,
     infill_format: OnceLock<Option<InfillFormat>>,
 }
 
 impl PromptBuilder {
-    pub fn new(text: Arc<TextProcessor>, tokenization: &Tokenization) -> Result<Self> {
+    pub fn new(text: Arc<TextProcessor>, launch: &LaunchSettings) -> Result<Self> {
+        let tokenization = &launch.tokenization;
         let trusts_clients = tokenization.special_tokens == SpecialTokens::Parse;
         let mut encoder = ChatEncoder::new(text.clone())?.trusting_clients(trusts_clients);
         encoder.default_system = tokenization.system.clone();
-        Ok(Self { text, encoder, infill_format: OnceLock::new() })
+        let recent = RecentPrompts::new(launch.serving.prefix_cache_bytes > 0);
+        Ok(Self { text, encoder, recent, infill_format: OnceLock::new() })
     }
 
     pub fn default_system(&self) -> Option<&str> {
@@ -96,15 +102,21 @@ impl PromptBuilder {
     }
 
     /// Renders and tokenizes a chat, which blocks. `prefill` is the start of the answer, or empty.
-    pub fn chat_prompt(&self, chat: &Chat, prefill: &str) -> Result<Prompt, Rejection> {
+    pub fn chat_prompt(
+        &self,
+        chat: &Chat,
+        prefill: &str,
+        salt: Option<&CacheSalt>,
+    ) -> Result<Prompt, Rejection> {
         let messages = self.encoder.with_default_system(with_prefill(chat, prefill));
         let fit = self.encoder.fit().map_err(bad_request)?;
         let (writer, trace) = self.fitted_writer(fit, chat, &messages, !prefill.is_empty())?;
         let written = writer.render_prompt(&self.encoder, chat, &messages).map_err(bad_request)?;
-        let encoded = self.encoder.encode(&written).map_err(bad_request)?;
+        let tokenized = self.recent.tokenize(&self.encoder, written, salt).map_err(bad_request)?;
+        let text = &tokenized.rendered.text;
+        let encoded = &tokenized.encoded;
 
-        let layout =
-            ChatLayout { messages: &messages, text: &written.text, encoded: &encoded, trace: &trace };
+        let layout = ChatLayout { messages: &messages, text, encoded, trace: &trace };
         let mut boundaries = boundaries::at_turn_markers(&encoded.ids, &self.encoder);
         boundaries.extend(layout.at_messages());
         let neighbours = writer.neighbouring_prompts(chat, &messages);
@@ -115,8 +127,8 @@ impl PromptBuilder {
         let preamble_length =
             boundaries.range(..layout.first_user_message_start()).next_back().copied().unwrap_or(0);
         Ok(Prompt {
-            ids: encoded.ids,
-            text: written.text,
+            ids: encoded.ids.clone(),
+            text: text.clone(),
             boundaries: boundaries.into_iter().collect(),
             next_turn_start,
             preamble_length,

@@ -29,7 +29,7 @@ impl VendorChatChecker {
     pub fn load(folder: &Path, launch: &LaunchSettings) -> Result<Self> {
         let files = Files::in_folder(folder)?;
         let text = Arc::new(TextProcessor::load(&files, None)?);
-        Ok(Self { prompt_builder: PromptBuilder::new(text, &launch.tokenization)? })
+        Ok(Self { prompt_builder: PromptBuilder::new(text, launch)? })
     }
 
     /// Checks a chat, and rewrites it if needed, which blocks. Any other request is left for the server to judge.

@@ -3,6 +3,7 @@
 //! The steps are those of the `tokenizers` library, so a prompt in which only the template has written control
 //! tokens gets the library's ids.
 
+use std::collections::HashMap;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
@@ -29,6 +30,10 @@ pub struct ChatEncoder<T = Arc<TextProcessor>> {
     raw: TokenMatcher,
     /// The added tokens that are looked for after the normalizer has run.
     normalized: TokenMatcher,
+    /// The spellings of the control tokens at which tokenizing can start again, whatever stands before them.
+    resume_points: HashMap<u32, String>,
+    /// The most bytes that an added token's spelling has.
+    longest_spelling: usize,
     /// Whether any spelling of a control token is that token, whoever wrote it.
     trusts_clients: bool,
     /// The system message for a chat that has none.
@@ -36,7 +41,7 @@ pub struct ChatEncoder<T = Arc<TextProcessor>> {
 }
 
 /// The tokens of a prompt, with their positions in its text.
-#[derive(Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct EncodedPrompt {
     pub ids: Vec<u32>,
     /// For each token, the offset in the text at which it ends.
@@ -75,8 +80,19 @@ impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
                 }
             }
         }
+        let controls = ControlTokens::new(&text, &added, &reasoning_tags)?;
+        let is_runtime = matches!(text.tokenizer.backend, TokenizerBackend::Runtime(_));
+        let matched_first = if is_runtime { added.iter().collect() } else { raw.clone() };
+        let resume_points = matched_first
+            .into_iter()
+            .filter(|token| {
+                controls.contains(token.id) && controls.is_turn_marker(token.id) && !token.is_single_word
+            })
+            .map(|token| (token.id, token.spelling.clone()));
         Ok(Self {
-            controls: ControlTokens::new(&text, &added, &reasoning_tags)?,
+            resume_points: resume_points.collect(),
+            longest_spelling: added.iter().map(|token| token.spelling.len()).max().unwrap_or(0),
+            controls,
             keywords: TemplateKeywords::new(text.template.as_ref(), &reasoning_tags),
             raw: TokenMatcher::from_spellings(raw.into_iter())?,
             normalized: TokenMatcher::new(normalized.into_iter())?,
@@ -128,6 +144,31 @@ impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
             TokenizerBackend::Runtime(runtime) => self.encode_with_runtime(&runtime.encode_plain, prompt),
         };
         self.text.tokenizer.require_weights(&encoded.ids)?;
+        Ok(encoded)
+    }
+
+    /// Gives the same as [`Self::encode`], but takes over the tokens of an earlier prompt up to the last marker between
+    /// messages that the two share.
+    pub fn encode_after(
+        &self,
+        prompt: &RenderedPrompt,
+        earlier: &RenderedPrompt,
+        earlier_tokens: &EncodedPrompt,
+    ) -> Result<EncodedPrompt, Problem> {
+        // What follows a marker could make it the start of a longer token, so that must be shared too.
+        let shared = prompt.common_length(earlier).saturating_sub(self.longest_spelling);
+        let resume = (0..earlier_tokens.tokens_before(shared)).rev().find_map(|index| {
+            let spelling = self.resume_points.get(&earlier_tokens.ids[index])?;
+            let through_marker = prompt.text.get(..earlier_tokens.ends[index])?.trim_end();
+            Some((index, through_marker.strip_suffix(spelling)?.len()))
+        });
+        let Some((count, start)) = resume else { return self.encode(prompt) };
+        let tail = self.encode(&prompt.tail(start))?;
+        let mut encoded = EncodedPrompt {
+            ids: [&earlier_tokens.ids[..count], &tail.ids].concat(),
+            ends: earlier_tokens.ends[..count].into(),
+        };
+        encoded.ends.extend(tail.ends.iter().map(|end| start + end));
         Ok(encoded)
     }
 

@@ -6,7 +6,6 @@ use std::sync::LazyLock;
 
 use minijinja::Environment;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::chat::{Chat, TemplateDate};
 use super::python::{self, MAX_TEXT_BYTES, Operators};
@@ -99,19 +98,19 @@ fn render(mut environment: Environment, chat: &Chat, date: TemplateDate) -> Resu
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, now).map_err(|cause| python::invalid(cause.to_string()))
     });
-    let mut context = json!({
-        "messages": chat.messages,
-        "add_generation_prompt": chat.generation_prompt,
-        "tools": chat.tools,
-        "documents": null,
-    });
+    let mut context = BTreeMap::from([
+        ("messages", python::template_value(&chat.messages)?),
+        ("add_generation_prompt", chat.generation_prompt.into()),
+        ("tools", python::template_value(&chat.tools)?),
+        ("documents", python::template_value(&serde_json::Value::Null)?),
+    ]);
     for (name, value) in &chat.variables {
-        context[name] = value.clone();
+        context.insert(name, python::template_value(value)?);
     }
     let template = match environment.get_template(TOOL_USE) {
         Ok(template) if !chat.tools.is_null() => template,
         _ => environment.get_template(CHAT_TEMPLATE)?,
     };
-    let text = template.render(python::template_value(&context)?)?;
+    let text = template.render(minijinja::Value::from_pairs(context))?;
     if text.len() > MAX_TEXT_BYTES { Err(python::too_long()) } else { Ok(text) }
 }

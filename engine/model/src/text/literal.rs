@@ -38,6 +38,23 @@ impl RenderedPrompt {
         Self { client_offsets: text.char_indices().map(|(offset, _)| offset).collect(), text }
     }
 
+    /// How many bytes two prompts start with that are the same, and are a client's in the same places.
+    pub fn common_length(&self, other: &Self) -> usize {
+        let equal =
+            self.client_offsets.iter().zip(&other.client_offsets).take_while(|(ours, theirs)| ours == theirs);
+        let index = equal.count();
+        let first_difference =
+            self.client_offsets.get(index).into_iter().chain(other.client_offsets.get(index));
+        first_difference.copied().fold(common_prefix_bytes(&self.text, &other.text), usize::min)
+    }
+
+    /// The part from this offset on.
+    pub(super) fn tail(&self, start: usize) -> Self {
+        let client_offsets =
+            self.client_offsets.iter().filter_map(|offset| offset.checked_sub(start)).collect();
+        Self { text: self.text[start..].into(), client_offsets }
+    }
+
     /// Takes the nonces out of a rendering, and notes where they were.
     fn from_marked(marked: &str, nonce: &Nonce) -> Self {
         let mut prompt = Self::trusted(String::with_capacity(marked.len()));
@@ -71,6 +88,16 @@ impl RenderedPrompt {
         let matches = controls.matcher.find(&self.text, |candidate| self.decide(candidate));
         matches.iter().map(|candidate| candidate.token.id).collect()
     }
+}
+
+pub fn common_prefix_bytes(a: &str, b: &str) -> usize {
+    const RUN: usize = 256;
+    // Most of a long prompt is equal, and slices compare far quicker than bytes do.
+    let a = a.as_bytes();
+    let b = b.as_bytes();
+    let equal_runs = a.chunks_exact(RUN).zip(b.chunks_exact(RUN)).take_while(|(a, b)| a == b);
+    let start = equal_runs.count() * RUN;
+    start + a[start..].iter().zip(&b[start..]).take_while(|(a, b)| a == b).count()
 }
 
 /// What a template looks for in its input, and would not recognize with a nonce in it.

@@ -47,7 +47,7 @@ pub use format::{Capabilities, ChatFormat, ToolSupport};
 pub use generation::GenerationConfig;
 pub(crate) use gguf::END_KEYS;
 pub use jinja::{RenderFn, TemplateDefinition};
-pub use literal::RenderedPrompt;
+pub use literal::{RenderedPrompt, common_prefix_bytes};
 pub use loading::TokenizerAmendments;
 pub use padding::ROBERTA_PADDING;
 pub(crate) use pairs::read_pair_format;

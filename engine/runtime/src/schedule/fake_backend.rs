@@ -23,6 +23,8 @@ pub struct FakeState {
     pub slots: Vec<Vec<u32>>,
     /// How many states have been saved for the prefix cache.
     pub saved_states: usize,
+    /// How many chunks have been copied back into slots.
+    pub restored_chunks: usize,
     /// All batches so far, except the empty ones.
     pub batches: Vec<Vec<BatchEntry>>,
 }
@@ -169,6 +171,7 @@ impl Backend for FakeBackend {
     }
 
     fn restore(&mut self, slot: usize, saved: &[u8]) -> bool {
+        self.state.lock().unwrap().restored_chunks += 1;
         self.state.lock().unwrap().slots[slot].extend(to_tokens(saved));
         true
     }

@@ -94,11 +94,28 @@ pub struct PrefixCache {
     chunks: BTreeMap<ChunkKey, Chunk>,
     /// A counter that gives both the times of use and the ids of chunks.
     clock: u64,
+    /// The full chunks of the prompt that was inserted last, and the slot that it came from.
+    last_prompt: SlotContents,
+    /// What a slot still holds from a request that has ended; see [`Self::keep_in_slot`].
+    kept: Option<SlotContents>,
+}
+
+/// The ids of the full chunks with which a slot's text starts.
+#[derive(Default)]
+struct SlotContents {
+    slot: usize,
+    chunk_ids: Vec<u64>,
 }
 
 impl PrefixCache {
     pub fn new(capacity_bytes: u64) -> Self {
-        Self { capacity_bytes, chunks: BTreeMap::new(), clock: 0 }
+        Self {
+            capacity_bytes,
+            chunks: BTreeMap::new(),
+            clock: 0,
+            last_prompt: SlotContents::default(),
+            kept: None,
+        }
     }
 
     pub fn is_enabled(&self) -> bool {
@@ -173,7 +190,34 @@ impl PrefixCache {
         }
     }
 
-    /// Fills an empty slot with as much of the prompt as may be reused.
+    /// Leaves the last prompt in its slot while the server is idle, as the next request is likely to start with it and
+    /// then need not copy it back. The caller must know that the slot still holds the prompt.
+    pub fn keep_in_slot(&mut self, backend: &mut dyn Backend, slot: usize) {
+        let contents = std::mem::take(&mut self.last_prompt);
+        if contents.slot == slot && !contents.chunk_ids.is_empty() {
+            self.kept = Some(contents);
+        } else {
+            backend.clear_slot(slot);
+        }
+    }
+
+    /// Empties the slot that was kept, for a request that will not call [`Self::restore`].
+    pub fn release_slot(&mut self, backend: &mut dyn Backend) {
+        self.reuse_kept_chunks(backend, 0, &[]);
+    }
+
+    /// Cuts the kept slot down to the chunks that a prompt in `slot` would restore, and returns how many those are.
+    fn reuse_kept_chunks(&mut self, backend: &mut dyn Backend, slot: usize, matches: &[ChunkMatch]) -> usize {
+        self.last_prompt = SlotContents::default();
+        let Some(kept) = self.kept.take() else { return 0 };
+        let is_held = |(found, id): &(&ChunkMatch, &u64)| {
+            kept.slot == slot && found.key.id == **id && found.reusable == CHUNK_TOKENS
+        };
+        let count = matches.iter().zip(&kept.chunk_ids).take_while(is_held).count();
+        backend.truncate(kept.slot, count * CHUNK_TOKENS) / CHUNK_TOKENS
+    }
+
+    /// Fills an empty or kept slot with as much of the prompt as may be reused.
     pub fn restore(&mut self, backend: &mut dyn Backend, slot: usize, prompt: Sequence) -> RestoredPrefix {
         // The prompt's length decides which of LongRoPE's KV caches the chunks go into.
         backend.prepare(slot, prompt.tokens.len());
@@ -184,13 +228,16 @@ impl PrefixCache {
             self.end_at_saved_state(&mut matches, prompt);
         }
 
+        let held_count = self.reuse_kept_chunks(backend, slot, &matches);
         let now = self.tick();
         let mut length = 0;
         let mut logits = None;
         for (depth, ChunkMatch { key, reusable }) in matches.iter().enumerate() {
             let chunk = self.chunks.get_mut(key).expect("the chunk was just found");
             let is_worth_restoring = reusable * RESTORED_PER_COMPUTED_TOKEN >= chunk.tokens.len();
-            if !is_worth_restoring || !backend.restore(slot, &chunk.saved) {
+            let is_in_slot =
+                depth < held_count || (is_worth_restoring && backend.restore(slot, &chunk.saved));
+            if !is_in_slot {
                 break;
             }
             chunk.last_use = LastUse { time: now, depth: Reverse(depth) };
@@ -283,12 +330,14 @@ impl PrefixCache {
         }
         let mut parent = Parent::Root(sequence.scope(backend.capabilities()));
         let mut last_key = None;
+        self.last_prompt = SlotContents { slot, chunk_ids: Vec::new() };
         let now = self.tick();
         for (depth, tokens) in sequence.tokens.chunks(CHUNK_TOKENS).enumerate() {
             let start = depth * CHUNK_TOKENS;
             let end = start + tokens.len();
             let last_use = LastUse { time: now, depth: Reverse(depth) };
             let key = self.key_for(parent, tokens);
+            let is_new = !self.chunks.contains_key(&key);
             let chunk = match self.chunks.entry(key.clone()) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
@@ -296,13 +345,19 @@ impl PrefixCache {
                 }
             };
             chunk.last_use = last_use;
-            chunk.boundaries.extend((start + 1..=end).filter(|length| sequence.is_boundary(*length)));
-            if chunk.logits.is_empty() && end == sequence.tokens.len() {
+            chunk.boundaries.extend(sequence.boundaries_within(start + 1..=end));
+            let is_last = end == sequence.tokens.len();
+            if chunk.logits.is_empty() && is_last {
                 chunk.logits = logits.into();
             }
-            self.evict_to_capacity();
+            if is_new || is_last {
+                self.evict_to_capacity();
+            }
             if !self.chunks.contains_key(&key) {
                 return None;
+            }
+            if tokens.len() == CHUNK_TOKENS && end <= sequence.prompt_length() {
+                self.last_prompt.chunk_ids.push(key.id);
             }
             parent = Parent::Chunk(key.id);
             last_key = Some(key);

@@ -59,6 +59,8 @@ pub struct Scheduler {
     /// A batch has only one LoRA adapter, so adapters take turns. This is the one that runs now.
     current_adapter: Option<usize>,
     adapter_steps_left: usize,
+    /// Whether several tasks have run at once since none last did. Their cells are then scattered in the KV cache.
+    has_shared_cache: bool,
 }
 
 impl Scheduler {
@@ -74,6 +76,7 @@ impl Scheduler {
             running: Vec::new(),
             current_adapter: None,
             adapter_steps_left: 0,
+            has_shared_cache: false,
         }
     }
 
@@ -121,6 +124,7 @@ impl Scheduler {
             }
             let mut task = self.waiting.pop_front().expect("the queue has a first task");
             task.slots = slots;
+            self.has_shared_cache = !self.running.is_empty();
             self.running.push(task);
         }
     }
@@ -428,10 +432,25 @@ impl Scheduler {
         }
     }
 
+    /// Whether a finished task's slot is as if its prompt had just been restored, and can be cut back to any length.
+    fn can_keep_slot(&self, task: &Task) -> bool {
+        let capabilities = self.backend.capabilities();
+        let is_plain_cache = !capabilities.has_state()
+            && !capabilities.has_long_factors(usize::MAX)
+            && !self.setup.serving.mtp;
+        is_plain_cache && !self.has_shared_cache && task.slots.len() == 1 && !task.is_shifted
+    }
+
     fn end_task(&mut self, task_index: usize, last_event: Option<ReplyEvent>) {
+        let is_done = matches!(last_event, Some(ReplyEvent::Done(_)));
+        let keeps_slot = is_done && self.can_keep_slot(&self.running[task_index]);
         let Task { mut sink, permit, slots, .. } = self.running.remove(task_index);
         for slot in slots {
-            self.backend.clear_slot(slot);
+            if keeps_slot {
+                self.prefix_cache.keep_in_slot(&mut *self.backend, slot);
+            } else {
+                self.backend.clear_slot(slot);
+            }
             if let Some(draft_model) = &mut self.draft_model {
                 draft_model.clear_slot(slot);
             }

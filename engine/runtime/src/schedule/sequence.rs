@@ -5,6 +5,8 @@
 //! the earlier request were enough, a client could leave guesses in the cache and see which of them another's request
 //! uses.
 
+use std::ops::RangeInclusive;
+
 use crate::{CacheSalt, Capabilities, Request};
 
 /// Within a message, reuse ends at a multiple of this many tokens.
@@ -55,6 +57,22 @@ impl<'a> Sequence<'a> {
             || length == self.tokens.len()
             || length == self.request.prompt.len()
             || self.request.boundaries.binary_search(&length).is_ok()
+    }
+
+    /// The lengths in this range for which [`Self::is_boundary`] holds, in no order.
+    pub fn boundaries_within(&self, lengths: RangeInclusive<usize>) -> impl Iterator<Item = usize> {
+        let of_messages = &self.request.boundaries;
+        let first = of_messages.partition_point(|length| length < lengths.start());
+        let count = of_messages[first..].partition_point(|length| length <= lengths.end());
+        let of_blocks =
+            (lengths.start().next_multiple_of(BLOCK_TOKENS)..=*lengths.end()).step_by(BLOCK_TOKENS);
+        let ends =
+            [self.tokens.len(), self.prompt_length()].into_iter().filter(move |end| lengths.contains(end));
+        of_messages[first..first + count].iter().copied().chain(of_blocks).chain(ends)
+    }
+
+    pub fn prompt_length(&self) -> usize {
+        self.request.prompt.len()
     }
 
     /// The boundaries from which later requests are likely to go on. A saved state is large, so only these get one.

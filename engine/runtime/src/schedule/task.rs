@@ -137,6 +137,7 @@ impl Task {
         let restored = if self.may_use_prefix_cache() && cache.is_enabled() {
             cache.restore(backend, slot, Sequence::prompt(request))
         } else {
+            cache.release_slot(backend);
             RestoredPrefix::default()
         };
         self.lanes = vec![Lane::new(slot, request.prompt.clone(), restored.length)];

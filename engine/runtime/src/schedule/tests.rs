@@ -9,6 +9,7 @@ use enginery_model::Files;
 use enginery_model::text::{Alphabet, Piece, PieceKind, RuntimeVocabulary, TextProcessor};
 
 use super::fake_backend::{FAILING_TOKEN, FakeBackend, FakeModel, FakeState, VOCABULARY_SIZE};
+use super::prefix_cache::CHUNK_TOKENS;
 use super::{DraftModel, Scheduler, Task};
 use crate::handle::RequestCounter;
 use crate::limits::RequestLimits;
@@ -160,7 +161,10 @@ impl Harness {
     fn run_until_idle(&mut self) {
         for _ in 0..1000 {
             if self.scheduler.is_idle() {
-                assert!(self.backend.lock().unwrap().slots.iter().all(Vec::is_empty), "a slot was not freed");
+                // The prefix cache may leave a long prompt in the first slot.
+                let slots = &self.backend.lock().unwrap().slots;
+                let kept_count = usize::from(slots[0].len() >= CHUNK_TOKENS);
+                assert!(slots[kept_count..].iter().all(Vec::is_empty), "a slot was not freed");
                 return;
             }
             self.scheduler.step();
@@ -354,4 +358,27 @@ fn a_prediction_layer_drafts_without_changing_the_reply() {
         let usage = harness.run_and_check(hashing_model, request(&[1, 2, 3], 100));
         assert!((20..usage.drafted).contains(&usage.drafts_accepted), "{usage:?}");
     }
+}
+
+#[test]
+fn a_chat_s_next_turn_finds_its_start_still_in_the_slot_and_other_requests_find_nothing_there() {
+    let mut harness = Harness::with_prefix_cache(1 << 20);
+    let restored_chunks =
+        |harness: &Harness| std::mem::take(&mut harness.backend.lock().unwrap().restored_chunks);
+    harness.cached_tokens(request(&long_prompt(2 * CHUNK_TOKENS as u32), 2));
+    assert_eq!(harness.cached_tokens(request(&long_prompt(400), 2)), 2 * CHUNK_TOKENS);
+    assert_eq!(restored_chunks(&harness), 0);
+
+    let mut branch = long_prompt(400);
+    branch[CHUNK_TOKENS + 1] = 0;
+    assert_eq!(harness.cached_tokens(request(&branch, 2)), CHUNK_TOKENS);
+    // The slot now holds the branch, so the first text's later chunks come from the cache.
+    assert_eq!(harness.cached_tokens(request(&long_prompt(400), 2)), 400);
+    assert_eq!(restored_chunks(&harness), 3);
+
+    let salted = Request { cache_salt: Some(CacheSalt::new("a")), ..request(&long_prompt(400), 2) };
+    assert_eq!(harness.cached_tokens(salted), 0);
+    let mut seeded = request(&long_prompt(300), 2);
+    seeded.settings.seed = Some(1);
+    assert_eq!(harness.cached_tokens(seeded), 0);
 }

@@ -13,7 +13,7 @@ mod text_stream;
 
 pub use beams::{BeamSearch, BeamStep, Continuation};
 pub use choice::{Hypothesis, no_token_allowed};
-pub use grammar::{Grammar, GrammarCompiler};
+pub use grammar::{Grammar, GrammarCompiler, GrammarMatcher};
 pub use rules::ReplyRules;
 pub use sampling::Sampler;
 pub use scores::{VocabularyMask, token_logprobs};

@@ -50,6 +50,7 @@ pub fn template_value(json: &serde_json::Value) -> Result<Value, Error> {
         return big_integer::parse(digits);
     }
     match json {
+        serde_json::Value::String(text) => Ok(text.as_str().into()),
         serde_json::Value::Array(items) => items.iter().map(template_value).collect(),
         serde_json::Value::Object(entries) => {
             let mut pairs = Vec::new();
