@@ -29,16 +29,19 @@ pub struct Turn {
     calls: Vec<Value>,
 }
 
-/// One turn for each template in llama.cpp's `models/templates` that writes calls.
+/// The JSON of one turn for each template in llama.cpp's `models/templates` that writes calls.
+fn render_turns(options: &[&str]) -> String {
+    let mut command = Command::new(variable("ENGINERY_TEST_MAKER"));
+    command.arg("-B").arg(project("tests/templates/turns.py")).arg(variable("ENGINERY_TEST_TEMPLATES"));
+    Ran::of(command.args(options), "").ok()
+}
+
+fn variable(name: &str) -> String {
+    std::env::var(name).expect("scripts/test sets it")
+}
+
 pub fn published_turns() -> &'static [Turn] {
-    static TURNS: LazyLock<Vec<Turn>> = LazyLock::new(|| {
-        let variable = |name| std::env::var(name).expect("scripts/test sets it");
-        let mut command = Command::new(variable("ENGINERY_TEST_MAKER"));
-        command.arg("-B").arg(project("tests/templates/turns.py")).arg(variable("ENGINERY_TEST_TEMPLATES"));
-        let output = command.output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        serde_json::from_slice(&output.stdout).unwrap()
-    });
+    static TURNS: LazyLock<Vec<Turn>> = LazyLock::new(|| serde_json::from_str(&render_turns(&[])).unwrap());
     &TURNS
 }
 
@@ -143,4 +146,39 @@ fn a_turn_with_reasoning_and_awkward_calls_is_read_back_under_every_published_te
     }
     assert_eq!(unread, UNREAD);
     assert!(turns.len() >= 68 && 10 * unread.len() <= turns.len());
+}
+
+/// Converts a message in OpenAI's format.
+fn parsed_reply(message: &Value) -> ParsedReply {
+    let trimmed = |key: &str| message[key].as_str().unwrap_or_default().trim().to_owned();
+    let functions = message["tool_calls"].as_array().into_iter().flatten().map(|call| &call["function"]);
+    let calls = functions.map(|function| Call {
+        name: text(&function["name"]).into(),
+        arguments: text(&function["arguments"]).parse().unwrap_or_default(),
+    });
+    ParsedReply { reasoning: trimmed("reasoning_content"), text: trimmed("content"), calls: calls.collect() }
+}
+
+#[test]
+#[ignore = "slow"]
+fn llama_cpp_reads_no_more_turns_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = folder.path().join("llama_parser");
+    let libraries = variable("PEER_BIN");
+    let mut compile = Command::new("c++");
+    compile.arg("-std=c++17").arg(project("tests/templates/llama_parser.cpp")).arg("-o").arg(&program);
+    compile.args(["common", "include", "ggml/include", "vendor"].map(|path| format!("-I{}/{path}", variable("PEER"))));
+    compile.args([format!("-L{libraries}"), format!("-Wl,-rpath,{libraries}")]);
+    Ran::of(compile.args(["-lllama-common", "-lllama", "-lggml", "-lggml-base"]), "").ok();
+
+    for options in [&[][..], &["--plain"]] {
+        let rendered = render_turns(options);
+        let turns: Vec<Turn> = serde_json::from_str(&rendered).unwrap();
+        let messages = Ran::of(&mut Command::new(&program), &rendered).json();
+        let theirs = turns.iter().zip(list(&messages)).filter(|(turn, message)| parsed_reply(message) == turn.expected());
+        let ours = turns.iter().filter(|turn| turn.parser().parse_whole(&turn.reply) == turn.expected());
+        let [ours, theirs] = [ours.count(), theirs.count()];
+        println!("{options:?}: of {} turns, Enginery reads {ours} and llama.cpp {theirs}", turns.len());
+        assert!(0 < theirs && theirs <= ours);
+    }
 }
