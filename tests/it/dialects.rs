@@ -3,14 +3,16 @@
 use crate::support::*;
 
 /// It writes all that a conversation has. After a tool's result it ends in `1`, to which a parrot says `END.`.
-const TEMPLATE: &str = "{# </think> <tool_call> #}\
+const TEMPLATE: &str = "{# </think> #}\
     {% if reasoning_effort is defined %}\
         {% if reasoning_effort == 'medium' %}{{ raise_exception('low or high') }}{% endif %}({{ reasoning_effort }})\
     {% endif %}\
     {% for tool in tools or [] %}{{ tool.function.name }},{% endfor %}\
     {% for message in messages %}{{ message.role }}=\
         {% if message.reasoning_content %}[{{ message.reasoning_content }}]{% endif %}{{ message.content }}\
-        {% for call in message.tool_calls or [] %}@{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %};\
+        {% for call in message.tool_calls or [] %}<tool_call>\
+            {{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</tool_call>\
+        {% endfor %};\
     {% endfor %}\
     {% if add_generation_prompt %}{{ '1' if 'tool' in messages | map(attribute='role') | list else ':' }}{% endif %}";
 
@@ -229,7 +231,7 @@ fn an_effort_reaches_the_template_that_knows_it_and_none_ends_the_reasoning() {
     daemon.ready("tiny");
     let chat = |effort: &str| json!({ "model": "tiny", "messages": [{ "role": "user", "content": "Hi" }], "reasoning_effort": effort });
     for (effort, prompt) in
-        [("max", "(high)user=Hi;:"), ("minimal", "(low)user=Hi;:"), ("medium", "user=Hi;:")]
+        [("max", "(high)user=Hi;:"), ("minimal", "(low)user=Hi;:"), ("medium", "(low)user=Hi;:")]
     {
         assert_eq!(prompt_tokens(&daemon, "/v1/chat/completions", chat(effort)), prompt.len(), "{effort}");
     }

@@ -45,7 +45,7 @@ fn a_model_that_knows_nothing_is_held_to_a_schema_and_to_each_family_s_calls() {
         .map(|name| json!({ "type": "function", "function": { "name": name, "parameters": schema } }));
     for marks in ["<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", "ipython", "unknown"]
     {
-        let mut model = Tiny::llama();
+        let mut model = Tiny::with(json!({ "max_position_embeddings": 2048 }));
         model.edit("tokenizer_config.json", |config| config["chat_template"] = template(marks).into());
         let home =
             Home::with(&model, "target: {sequence_length: 2048}\nvalidate: {skip: [generation], tokens: 16}");

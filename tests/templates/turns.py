@@ -45,6 +45,7 @@ END_TOKENS = [
     "<｜hy_eos:opensource｜>",
     "<|content_model_end_sampling|>",
     "<|assistant_end|>",
+    "<|tools_suffix|>",
 ]
 # Other templates write the first of these within a turn.
 OWN_END_TOKENS = {"CohereForAI-c4ai-command-r-plus": "<|START_OF_TURN_TOKEN|>", "unsloth-Apriel-1.5": "<|end|>", "GigaChat3.1": "<|message_sep|>", "GigaChat3-": "<|message_sep|>"}

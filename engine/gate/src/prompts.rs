@@ -41,6 +41,7 @@ pub struct PromptCheck {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PromptTool {
+    /// The name by which the model calls the tool.
     #[schemars(length(min = 1, max = 128))]
     pub name: String,
     /// What the tool does, for the model to read.

@@ -58,7 +58,18 @@ fn every_published_template_gets_all_messages_calls_tools_and_the_current_reason
             ));
         }
     }
-    assert_eq!(losses, [""; 0]);
+    let expected = [
+        // These templates cut earlier reasoning out on purpose.
+        "Apriel-1.6-15b-Thinker-fixed: jackdaw",
+        "NVIDIA-Nemotron-Nano-v2: jackdaw",
+        "Qwen-QwQ-32B: jackdaw",
+        "deepseek-ai-DeepSeek-R1-Distill-Llama-8B: jackdaw",
+        "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B: jackdaw",
+        // This one renders no chat without variables of its own.
+        "fireworks-ai-llama-3-firefunction-v2: all",
+        "llm-jp-llm-jp-4.1-8b-thinking: jackdaw",
+    ];
+    assert_eq!(losses, expected);
 }
 
 #[test]

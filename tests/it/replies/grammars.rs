@@ -23,7 +23,7 @@ fn strict_tools() -> Vec<Tool> {
         "code": { "type": "string", "pattern": "^[0-9]{2}$" },
         "at": { "$ref": "#/$defs/point" },
     });
-    let rain = json!({ "properties": properties, "required": ["note", "days"], "$defs": { "point": point } });
+    let rain = json!({ "properties": properties, "required": ["days"], "$defs": { "point": point } });
     let tools = [Tool::new("rain", rain), Tool::new("rain_all", json!({}))];
     tools.map(|tool| Tool { is_strict: true, ..tool }).into()
 }
@@ -41,7 +41,7 @@ fn fits_its_schema(call: &Call) -> bool {
     if call.name == "rain_all" {
         return arguments.is_empty();
     }
-    arguments.iter().all(fits) && arguments.contains_key("note") && arguments.contains_key("days")
+    arguments.iter().all(fits) && arguments.contains_key("days")
 }
 
 fn matcher(shape: &ReplyShape, text: &TextProcessor, compiler: &GrammarCompiler) -> GrammarMatcher {
@@ -113,7 +113,12 @@ fn whatever_a_grammar_allows_is_read_as_calls_that_fit_their_schemas() {
             let parsed = ReplyParser::new(shape.clone(), false).parse_whole(&reply);
             if parsed.calls.is_empty() || !parsed.calls.iter().all(fits_its_schema) || !parsed.text.is_empty()
             {
-                faults.push(format!("{}: {reply:?} became {parsed:?}", turn.name));
+                faults.push(format!(
+                    "{}: {:.300} became {:.300}",
+                    turn.name,
+                    json!(reply).to_string(),
+                    format!("{parsed:?}")
+                ));
             }
         }
     }

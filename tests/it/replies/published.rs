@@ -167,7 +167,9 @@ fn llama_cpp_reads_no_more_turns_back() {
     let libraries = variable("PEER_BIN");
     let mut compile = Command::new("c++");
     compile.arg("-std=c++17").arg(project("tests/templates/llama_parser.cpp")).arg("-o").arg(&program);
-    compile.args(["common", "include", "ggml/include", "vendor"].map(|path| format!("-I{}/{path}", variable("PEER"))));
+    compile.args(
+        ["common", "include", "ggml/include", "vendor"].map(|path| format!("-I{}/{path}", variable("PEER"))),
+    );
     compile.args([format!("-L{libraries}"), format!("-Wl,-rpath,{libraries}")]);
     Ran::of(compile.args(["-lllama-common", "-lllama", "-lggml", "-lggml-base"]), "").ok();
 
@@ -175,7 +177,10 @@ fn llama_cpp_reads_no_more_turns_back() {
         let rendered = render_turns(options);
         let turns: Vec<Turn> = serde_json::from_str(&rendered).unwrap();
         let messages = Ran::of(&mut Command::new(&program), &rendered).json();
-        let theirs = turns.iter().zip(list(&messages)).filter(|(turn, message)| parsed_reply(message) == turn.expected());
+        let theirs = turns
+            .iter()
+            .zip(list(&messages))
+            .filter(|(turn, message)| parsed_reply(message) == turn.expected());
         let ours = turns.iter().filter(|turn| turn.parser().parse_whole(&turn.reply) == turn.expected());
         let [ours, theirs] = [ours.count(), theirs.count()];
         println!("{options:?}: of {} turns, Enginery reads {ours} and llama.cpp {theirs}", turns.len());

@@ -129,7 +129,7 @@ fn tools_for_a_template_without_any_are_described_and_their_calls_are_read() {
 fn a_vllm_export_is_launched_with_the_parsers_for_its_template() {
     for (name, calls, reasoning) in [
         ("Qwen3.5-4B", "qwen3_coder", Some("qwen3")),
-        ("Qwen-QwQ-32B", "hermes", Some("qwen3")),
+        ("Qwen-Qwen3-0.6B", "hermes", Some("qwen3")),
         ("Qwen-Qwen2.5-7B-Instruct", "hermes", None),
         ("GLM-4.6", "glm45", Some("qwen3")),
         ("MiniMax-M2", "minimax_m2", Some("deepseek_r1")),

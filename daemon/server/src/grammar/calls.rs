@@ -75,7 +75,7 @@ impl<'a> CallRules<'a> {
     }
 }
 
-fn without_leading_space(pattern: &Pattern) -> Pattern {
+pub fn without_leading_space(pattern: &Pattern) -> Pattern {
     let start = usize::from(!pattern.leading_space().is_empty());
     Pattern::from_parts(&pattern.parts()[start..])
 }
@@ -143,7 +143,11 @@ fn argument(key: &str, schema: Schema, tool: &Tool, pairs: &PairSyntax, lark: &m
     let other = pairs.other_form();
     let spelling = if pairs.has_raw_strings() { schema.spelling() } else { Spelling::Json };
     let string_value = match &spelling {
-        Spelling::AnyText => Some(lark.text_until(&string.close.with(Hole::Key, key))),
+        Spelling::AnyText => {
+            // The parser ends a string at its closing tag with or without the white space around that.
+            let text = lark.text_until(&string.close.trimmed().with(Hole::Key, key));
+            Some(format!("{text} {}", lark.markup(&Pattern::new(string.close.trailing_space()))))
+        }
         Spelling::OneOf(texts) => {
             let texts: Vec<String> = texts.iter().map(|text| json!(text).to_string()).collect();
             Some(format!("{} {}", one_of(&texts), markup(&string.close, lark)))

@@ -93,7 +93,8 @@ impl<'a> SchemaChecker<'a> {
         let value = match (&node.kind, expected_type) {
             (NodeKind::Map(entries), "object") if schema["additionalProperties"] == true => {
                 if is_within(entries.len() as f64, &schema["minProperties"], &schema["maxProperties"]) {
-                    Some(inferred_value(node))
+                    // A call's `"42"` is not its `42`, while a key of a model's config takes either for the number.
+                    Some(inferred_value(node, path.starts_with("validate.prompts")))
                 } else {
                     None
                 }

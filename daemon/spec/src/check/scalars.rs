@@ -22,15 +22,17 @@ pub fn typed_value(text: &str, schema: &Schema) -> Option<Value> {
 
 /// Converts a node that the schema says nothing about, as in `model.overrides`. Each scalar gets the first type that
 /// fits: integer, number, boolean or text.
-pub fn inferred_value(node: &YamlNode) -> Value {
+pub fn inferred_value(node: &YamlNode, quotes_make_text: bool) -> Value {
     match &node.kind {
         NodeKind::Null => Value::Null,
-        NodeKind::List(items) => items.iter().map(inferred_value).collect(),
+        NodeKind::List(items) => items.iter().map(|item| inferred_value(item, quotes_make_text)).collect(),
         NodeKind::Map(entries) => {
-            let entries =
-                entries.iter().map(|entry| (entry.key.as_str().into(), inferred_value(&entry.value)));
+            let entries = entries
+                .iter()
+                .map(|entry| (entry.key.as_str().into(), inferred_value(&entry.value, quotes_make_text)));
             Value::Mapping(entries.collect())
         }
+        NodeKind::Scalar { text, is_plain: false } if quotes_make_text => text.as_str().into(),
         NodeKind::Scalar { text, .. } => {
             if let Ok(integer) = text.parse::<i64>() {
                 integer.into()

@@ -28,7 +28,7 @@ pub struct TemplateFit {
     reasoning: ReasoningPlace,
     /// Whether the template refuses an assistant's message that has no key for reasoning.
     needs_reasoning: bool,
-    /// Whether the template reads in a result the name of its tool.
+    /// Whether the template needs in a result the name of its tool.
     names_results: bool,
 }
 
@@ -73,8 +73,12 @@ impl TemplateFit {
 
         let exchange = [question(), call.clone(), result.clone()];
         let with_names = Self { names_results: true, ..fit.clone() };
-        fit.names_results = render(&with_names, ChatRewrite::default(), &exchange)
-            != render(&fit, ChatRewrite::default(), &exchange);
+        let named = render(&with_names, ChatRewrite::default(), &exchange);
+        // A template that has more to write around a name takes it as optional, and needs none.
+        fit.names_results = match (named, render(&fit, ChatRewrite::default(), &exchange)) {
+            (Some(named), Some(unnamed)) => named != unnamed && named.len() <= unnamed.len() + NAMES[0].len(),
+            (named, _) => named.is_some(),
+        };
 
         let history = [system.clone(), question(), call, result, answer, system, question()];
         let found = ChatRewrite::search(&history, |rewrite, messages| {
