@@ -234,7 +234,7 @@ def compare(model: str, work: Path, rounds: int) -> bool:
     write_tiny_model(Path(ask("fetch", model, *state)["jobs"][0]["folder"]), work / "model")
     spec = {
         "model": str(work / "model"),
-        "quantization": "float32",
+        "quantization": "float16",
         "target": {"batch_size": 1, "sequence_length": LENGTH},
         "validate": {"tokens": 16, "skip": ["perplexity", "context", "kl", "top1"]},
     }

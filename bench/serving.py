@@ -101,7 +101,7 @@ def post(url: str, body: Any) -> Any:
     return LOCAL.open(Request(url, json.dumps(body).encode(), {"content-type": "application/json"}))
 
 
-def reply(name: str, url: str, prompt: str, tokens: int) -> Reply:
+def reply(name: str, url: str, prompt: str | list[int], tokens: int, ignores_end: bool = False) -> Reply:
     """Greedy and streamed. Ollama's own route is the one that takes a prompt as it is."""
     start, times, last = time.monotonic(), [], {}
     body: dict[str, Any] = {"model": "bench", "prompt": prompt, "stream": True}
@@ -111,6 +111,7 @@ def reply(name: str, url: str, prompt: str, tokens: int) -> Reply:
     else:
         path = "v1/completions"
         body |= {"temperature": 0, "max_tokens": tokens, "stream_options": {"include_usage": True}}
+        body["ignore_eos"] = ignores_end
     with post(f"{url}/{path}", body) as lines:
         for line in lines:
             if (line := line.removeprefix(b"data: ")).startswith(b"{"):

@@ -70,7 +70,7 @@ def requests() -> Iterator[Seed]:
 
 
 def replies() -> Iterator[Seed]:
-    """The published templates' turns, and for the planner a few of those templates and a `response_template`."""
+    """The published templates' turns; for the planner, a few of them and a `response_template`."""
     turns = json.loads((WORK / "turns.json").read_text())
     config = json.loads((WORK / "originals/wide-tied/model/tokenizer_config.json").read_text())
     place = "wide-tied/model/tokenizer_config.json"
@@ -80,7 +80,12 @@ def replies() -> Iterator[Seed]:
         source = Path(turn["path"]).read_text()
         yield "tokenizer", place, json.dumps(config | {"chat_template": source}).encode()
     tag = {"tag_pattern": r"<a (?P<key>\w+)>\s*(?P<value>.*?)</a>"}
-    calls = {"open_pattern": r"<do (?P<name>\w+)>", "close": "</do>", "content": "xml-inline", "content_args": tag}
+    calls = {
+        "open_pattern": r"<do (?P<name>\w+)>",
+        "close": "</do>",
+        "content": "xml-inline",
+        "content_args": tag,
+    }
     fields = {"thinking": {"open": "<a>", "close": ["</a>"]}, "tool_calls": calls, "content": {}}
     declared = {"chat_template": "{{ messages[0].content }}", "response_template": {"fields": fields}}
     yield "tokenizer", place, json.dumps(config | declared).encode()

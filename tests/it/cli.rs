@@ -202,6 +202,24 @@ fn a_setting_keeps_builds_on_the_cpu_and_an_unknown_device_is_refused() {
 }
 
 #[test]
+fn a_setting_turns_our_kernels_off_and_the_engine_is_then_gated_again() {
+    let build = |home: &Home| {
+        home.build().ok();
+        read_json(home.path("out/report.json"))
+    };
+    let home = Home::with_parrot("");
+    let with_kernels = build(&home);
+    assert_has(text(&with_kernels["runtime"]), &["kernels 1"]);
+    if cfg!(all(target_arch = "x86_64", target_os = "linux")) {
+        assert_has(text(&with_kernels["device"]), &["kernels avx"]);
+    }
+    let home = home.set("ENGINERY_KERNELS", "Off");
+    assert_has(text(&build(&home)["device"]), &["kernels off"]);
+    let home = home.set("ENGINERY_KERNELS", "sse");
+    home.build().fails(2, &["ENGINERY_KERNELS is \"sse\"", "auto, off"]);
+}
+
+#[test]
 fn completions_know_the_commands() {
     assert_has(Home::new().run(&["completions", "bash"]).ok(), &["rebuild", "--listen"]);
 }

@@ -100,8 +100,8 @@ fn responses_have_custom_tools_and_namespaces_and_leave_hosted_tools_out() {
     let output = json!([{ "type": "input_text", "text": "done" }]);
     let result = json!({ "type": "custom_tool_call_output", "call_id": call["call_id"], "output": output });
     body["input"] = json!([{ "role": "user", "content": "Hi" }, packed, said, call, result]);
-    // `Wet?` and `Looking` are one token each.
-    let prompt = r#"files__patch,system=Be brief;user=Hi;assistant=[W]L@files__patch{"input": "a \"b\"\nc"};tool=done;1"#;
+    // Each word of the parrot's script is one token, so its call is five.
+    let prompt = "files__patch,system=Be brief;user=Hi;assistant=[W]L<NAV>;tool=done;1";
     assert_eq!(prompt_tokens(&daemon, "/v1/responses", body.clone()), prompt.len());
 
     let picture = json!([{ "role": "user", "content": [{ "type": "input_image", "image_url": "a.png" }] }]);
@@ -267,8 +267,7 @@ fn omitted_thinking_comes_back_and_a_billing_header_leaves_the_prompt_cached() {
         json!([hi, { "role": "assistant", "content": content }, { "role": "user", "content": result }]);
     let usage = daemon.post("/v1/messages", request("b2", turns.clone())).ok()["usage"].take();
     assert!(usage["cache_read_input_tokens"].as_u64().unwrap() > 600, "{usage}");
-    let prompt =
-        format!(r#"(low)rain,system={rules};user=Hi;assistant=[W]L@rain{{"city": "Oslo"}};tool=no;1"#);
+    let prompt = format!("(low)rain,system={rules};user=Hi;assistant=[W]L<NAV>;tool=no;1");
     assert_eq!(prompt_tokens(&daemon, "/v1/messages", request("c3", turns)), prompt.len());
 }
 

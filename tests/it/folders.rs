@@ -12,7 +12,8 @@ use crate::support::*;
 const CONFIG: &str = "model/tokenizer_config.json";
 const TOOLS_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const OTHER_TEMPLATE: &str = "{% for m in messages %}[{{ m.content }}]{% endfor %}:";
-const FOR_TOOLS: &str = "{{ tools[0].function.name }}? {{ messages[0].content }}";
+/// The comment names a form of calls, so that no description of one is added to the prompt.
+const FOR_TOOLS: &str = "{# <tool_call> #}{{ tools[0].function.name }}? {{ messages[0].content }}";
 const EXPORT: &str = "target: {runtime: vllm, hardware: cuda, device: l4}";
 
 fn text_in(home: &Home, folder: &str) -> TextProcessor {

@@ -167,11 +167,11 @@ fn a_template_or_a_request_past_a_limit_gets_an_error_and_the_replica_lives() {
             json!({ "model": "tiny", "messages": [message("a")], field: value }),
         )
     };
-    let tools = (0..129).map(|n| json!({ "type": "function", "function": { "name": format!("f{n}") } }));
-    chat_with("tools", tools.collect()).refused(400, &["at most 128 tools"]);
-    let schema = json!({ "name": "a", "schema": { "const": "a".repeat(300_000) } });
+    let tools = (0..513).map(|n| json!({ "type": "function", "function": { "name": format!("f{n}") } }));
+    chat_with("tools", tools.collect()).refused(400, &["at most 512 tools"]);
+    let schema = json!({ "name": "a", "schema": { "const": "a".repeat(1_100_000) } });
     chat_with("response_format", json!({ "type": "json_schema", "json_schema": schema }))
-        .refused(400, &["limit of 256 KiB"]);
+        .refused(400, &["limit of 1 MiB"]);
     let deep = format!(r#"{{"model": "tiny", "messages": {}"#, "[".repeat(1 << 20));
     daemon.send(reqwest::Method::POST, "/v1/chat/completions", deep).refused(400, &[]);
     assert_eq!((daemon.chat("tiny").said(), &daemon.status("tiny")["replica"]), ("HI!".into(), &replica));

@@ -97,8 +97,10 @@ fn activations_that_overflow_are_refused_with_the_layer_named() {
                 .for_each(|bytes| *bytes = (f32::from_le_bytes(*bytes) * factor).to_le_bytes());
         });
     };
-    // Every weight is finite. First the kernels' float16 scales overflow, then float32 itself.
-    let case = Case::new("quantized/awq-mixtral", "");
+    // Every weight is finite. First the float16 scales of ggml's kernels overflow, then float32 itself. Our own kernels
+    // have float32 scales.
+    let mut case = Case::new("quantized/awq-mixtral", "");
+    case.home = case.home.set("ENGINERY_KERNELS", "off");
     scale_norm(&case, 1e4);
     case.home.build().fails(
         1,

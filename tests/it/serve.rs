@@ -216,7 +216,8 @@ fn a_field_takes_effect_or_is_refused() {
 #[test]
 fn tools_and_their_calls_reach_the_template_of_a_chat_that_is_tokenized() {
     let mut model = parrot::new();
-    let for_tools = "{{ tools[0].function.name }}{% for m in messages %}|{{ m.role }}{{ m.tool_call_id }}{{ m.content }}\
+    let for_tools = "{# <tool_call> #}{{ tools[0].function.name }}\
+        {% for m in messages %}|{{ m.role }}{{ m.tool_call_id }}{{ m.content }}\
         {% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments.city }}{% endfor %}{% endfor %}";
     let listed = json!([{ "name": "default", "template": tokenizer::TEMPLATE }, { "name": "tool_use", "template": for_tools }]);
     model.edit("tokenizer_config.json", |config| config["chat_template"] = listed);

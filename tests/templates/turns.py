@@ -1,7 +1,7 @@
-"""Renders a turn with reasoning and two awkward calls under each chat template in a folder, with `transformers`.
+"""Renders a turn with reasoning and two awkward calls under each template in a folder, with `transformers`.
 
-Prints a JSON list. For each template that writes calls it has the prompt, the reply as a model would generate it,
-and the reasoning and the calls that a parser must find there.
+Prints a JSON list. For each template that writes calls it has the prompt, the reply as a model would
+generate it, and the reasoning and the calls that a parser must find there.
 """
 
 import argparse
@@ -48,7 +48,12 @@ END_TOKENS = [
     "<|tools_suffix|>",
 ]
 # Other templates write the first of these within a turn.
-OWN_END_TOKENS = {"CohereForAI-c4ai-command-r-plus": "<|START_OF_TURN_TOKEN|>", "unsloth-Apriel-1.5": "<|end|>", "GigaChat3.1": "<|message_sep|>", "GigaChat3-": "<|message_sep|>"}
+OWN_END_TOKENS = {
+    "CohereForAI-c4ai-command-r-plus": "<|START_OF_TURN_TOKEN|>",
+    "unsloth-Apriel-1.5": "<|end|>",
+    "GigaChat3.1": "<|message_sep|>",
+    "GigaChat3-": "<|message_sep|>",
+}
 VARIABLES = {"enable_thinking": True, "reasoning_effort": "high"}
 REASONING = 'She asks for "two" things.\nOne is 3 < 4, in {braces}.'
 AWKWARD_TEXT = (
@@ -73,7 +78,9 @@ def tools() -> list[Json]:
         },
         "find_notes": {
             "tags": described({"type": "array", "items": {"type": "string"}}),
-            "options": described({"type": "object", "properties": options, "additionalProperties": {"type": "string"}}),
+            "options": described(
+                {"type": "object", "properties": options, "additionalProperties": {"type": "string"}}
+            ),
             "exact": described({"type": "boolean"}),
         },
     }
@@ -99,7 +106,9 @@ def assistant_messages(all_calls: list[Json]) -> Iterator[tuple[Json, list[Json]
             for content in ("", None):
                 entries = []
                 for index, call in enumerate(written):
-                    arguments = json.dumps(call["arguments"], ensure_ascii=False) if as_text else call["arguments"]
+                    arguments = (
+                        json.dumps(call["arguments"], ensure_ascii=False) if as_text else call["arguments"]
+                    )
                     function = {"name": call["name"], "arguments": arguments}
                     entries.append({"id": f"a1B2c3D4{index}", "type": "function", "function": function})
                 reasoning = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], REASONING)
@@ -107,7 +116,7 @@ def assistant_messages(all_calls: list[Json]) -> Iterator[tuple[Json, list[Json]
 
 
 def split_turn(prompt: str, whole: str) -> tuple[str, str]:
-    """Returns the prompt and the reply. Where the two renderings differ, the prompt is the one that a model gets."""
+    """Returns the prompt and the reply. Where the renderings differ, the prompt is what a model gets."""
     shared = os.path.commonprefix([prompt, whole])
     if shared == prompt:
         return prompt, whole[len(prompt) :]
@@ -128,11 +137,19 @@ def sample(path: Path, text: str) -> Json | None:
     question = {"role": "user", "content": "Note this."}
     ends = END_TOKENS + [token for name, token in OWN_END_TOKENS.items() if path.stem.startswith(name)]
     # One template reads its tools from a variable of its own.
-    variables = {**VARIABLES, "functions": json.dumps(tools()), "datetime": "today"} if "functools" in source else VARIABLES
+    variables = (
+        {**VARIABLES, "functions": json.dumps(tools()), "datetime": "today"}
+        if "functools" in source
+        else VARIABLES
+    )
 
     def render(messages: list[Json], is_prompt: bool) -> str:
         named = {"bos_token": "<s>", "eos_token": "</s>"}
-        return str(template.render(messages=messages, tools=tools(), add_generation_prompt=is_prompt, **named, **variables))
+        return str(
+            template.render(
+                messages=messages, tools=tools(), add_generation_prompt=is_prompt, **named, **variables
+            )
+        )
 
     for message, written in assistant_messages(calls(text)):
         try:
@@ -167,7 +184,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--plain", action="store_true", help="use a single word in place of the awkward text")
     options = parser.parse_args()
-    # Some templates append to lists, which llama.cpp allows and `transformers` does not. They count all the same.
+    # Some templates append to lists, which llama.cpp allows and `transformers` does not. They count too.
     jinja2.sandbox.modifies_known_mutable = lambda obj, attr: False
     text = PLAIN_TEXT if options.plain else AWKWARD_TEXT
     samples = [sample(path, text) for path in sorted(options.folder.glob("*.jinja"))]

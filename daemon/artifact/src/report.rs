@@ -254,9 +254,14 @@ pub struct RuntimeIdentity {
 impl RuntimeIdentity {
     pub fn current() -> Self {
         let runtime = format!("enginery {}, {}", env!("CARGO_PKG_VERSION"), llama::version());
+        Self { runtime, device: format!("{}, kernels {}", Self::llama_devices(), llama::own_kernels()) }
+    }
+
+    /// The part of `device` that describes llama.cpp's backends.
+    pub fn llama_devices() -> String {
         let gpus: String =
             llama::gpus().iter().map(|gpu| format!(", {} ({})", gpu.backend(), gpu.name())).collect();
-        Self { runtime, device: format!("cpu ({}){gpus}", llama::kernels()) }
+        format!("cpu ({}){gpus}", llama::kernels())
     }
 }
 

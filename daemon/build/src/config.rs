@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use enginery_artifact::ArtifactStore;
 use enginery_base::digests::DigestCache;
-use enginery_base::error::Result;
+use enginery_base::error::{Error, Result};
 use enginery_base::state::StateFolder;
 use enginery_hub::{DownloadLedger, Hub};
 use enginery_targets::devices::DeviceCatalog;
@@ -33,8 +33,10 @@ impl BuildConfig {
         artifacts: Option<ArtifactStore>,
         catalog: DeviceCatalog,
     ) -> Result<Self> {
-        // The result is not needed yet. The call makes a bad `ENGINERY_BUILD_DEVICE` fail here, and not in each build.
+        // The results are not needed yet. The calls make a bad environment variable fail here, and not in each build.
         device::is_gpu_allowed()?;
+        enginery_runtime::llama::wanted_instruction_set()
+            .map_err(|problem| Error::usage(problem.message, problem.hint))?;
         state.make_private()?;
         let digests = DigestCache::new(state.cache("digests"));
         Ok(Self {

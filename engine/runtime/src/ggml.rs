@@ -226,7 +226,7 @@ impl Gguf {
         2 * dense_q4_k_weights > total_weights
     }
 
-    /// Whether over a tenth of the file's weights have a type that llama.cpp repacks on this kind of processor.
+    /// Whether over a tenth of the file's weights have a type that is repacked here, for our kernels or for ggml's.
     pub(crate) fn has_many_repacked_weights(&self) -> bool {
         const EVERYWHERE: [sys::ggml_type; 4] =
             [sys::GGML_TYPE_Q4_0, sys::GGML_TYPE_Q4_K, sys::GGML_TYPE_IQ4_NL, sys::GGML_TYPE_MXFP4];
@@ -237,7 +237,8 @@ impl Gguf {
         for tensor in self.tensors.values() {
             let id = tensor.storage.id;
             total_weights += tensor.weights;
-            if EVERYWHERE.contains(&id)
+            if enginery_kernels::takes_weights_of(id)
+                || EVERYWHERE.contains(&id)
                 || (cfg!(target_arch = "aarch64") && ON_ARM.contains(&id))
                 || (has_avx512 && id == sys::GGML_TYPE_Q2_K)
             {

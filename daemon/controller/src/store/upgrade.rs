@@ -143,7 +143,8 @@ async fn shorten_to_lost_window(
 /// the daemon's device, which is also the report's unless a pod wrote the report.
 fn is_of_current_spec(build: &OldBuild) -> bool {
     let Some(inputs) = &build.inputs else { return false };
-    let this_device = RuntimeIdentity::current().device;
+    // That version had no kernels of its own to name.
+    let this_device = RuntimeIdentity::llama_devices();
     [&build.report.device, &this_device].into_iter().any(|device| {
         build.goal == digest::of_value(&(inputs, build.rebuilt_at, (&build.report.runtime, device)))
     })

@@ -128,10 +128,11 @@ fn check_devices() -> Result<String> {
 fn check_kernels() -> Result<String> {
     let built = llama::kernels();
     let unused = unused_instruction_sets(built, processor_instruction_sets());
+    let in_use = format!("Enginery's: {}; llama.cpp's: {built}", llama::own_kernels());
     if unused.is_empty() {
-        return Ok(built.into());
+        return Ok(in_use);
     }
-    Err(Error::stall(format!("{built}; the processor also has {}", unused.join(" ")), REINSTALL_HINT))
+    Err(Error::stall(format!("{in_use}; the processor also has {}", unused.join(" ")), REINSTALL_HINT))
 }
 
 /// Returns the instruction sets that the processor offers and the built kernels leave unused.

@@ -7,13 +7,13 @@ use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
 use super::ffi::{c_path, string_from_c};
-use super::log;
+use super::{log, own_kernels};
 
-/// Identifies this llama.cpp. A report is valid for one version.
+/// Identifies this llama.cpp and our kernels. A report is valid for one version.
 pub fn version() -> String {
     // SAFETY: The call returns a static C string.
     let ggml_version = unsafe { string_from_c(sys::ggml_version()) };
-    format!("llama-cpp-sys-2 0.1.161, ggml {ggml_version}")
+    format!("llama-cpp-sys-2 0.1.161, ggml {ggml_version}, kernels {}", enginery_kernels::VERSION)
 }
 
 /// Must be called before any other use of llama.cpp. Later calls do nothing.
@@ -27,23 +27,25 @@ pub fn init() {
         // Without kernels, llama.cpp would look for libraries in the current folder.
         if has_cpu_kernels() {
             sys::llama_backend_init();
+            own_kernels::install(GGML_KERNELS.contains("AMX_INT8"));
         }
     });
 }
 
-/// The instruction sets and options that the kernels in use were built with, separated by spaces.
+/// llama.cpp returns a shared buffer, so it is asked only once.
+static GGML_KERNELS: LazyLock<String> = LazyLock::new(|| {
+    // SAFETY: The call returns a C string that lasts until the next call.
+    let info = unsafe { string_from_c(sys::llama_print_system_info()) };
+    // The text looks like `CPU : SSE3 = 1 | AVX = 1 |`.
+    let enabled =
+        info.split('|').filter_map(|feature| feature.trim().strip_suffix(" = 1")?.rsplit(' ').next());
+    enabled.collect::<Vec<_>>().join(" ")
+});
+
+/// The instruction sets and options that ggml's kernels were built with, separated by spaces.
 pub fn kernels() -> &'static str {
-    // llama.cpp returns a shared buffer, so it is asked only once.
-    static KERNELS: LazyLock<String> = LazyLock::new(|| {
-        init();
-        // SAFETY: The call returns a C string that lasts until the next call.
-        let info = unsafe { string_from_c(sys::llama_print_system_info()) };
-        // The text looks like `CPU : SSE3 = 1 | AVX = 1 |`.
-        let enabled =
-            info.split('|').filter_map(|feature| feature.trim().strip_suffix(" = 1")?.rsplit(' ').next());
-        enabled.collect::<Vec<_>>().join(" ")
-    });
-    &KERNELS
+    init();
+    &GGML_KERNELS
 }
 
 /// Loads the best kernels for this processor from the `lib` folder beside the program's `bin`.
@@ -57,8 +59,9 @@ fn load_portable_kernels() {
     }
 }
 
-/// Fails if there are no CPU kernels, which happens only in a damaged installation.
+/// Fails if the setting for the kernels is wrong, or if there are none, which happens only in a damaged installation.
 pub fn require_kernels() -> Result<(), Problem> {
+    own_kernels::wanted_instruction_set()?;
     init();
     if has_cpu_kernels() {
         return Ok(());

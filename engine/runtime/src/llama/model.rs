@@ -263,9 +263,12 @@ impl LlamaModel {
 }
 
 /// Whether llama.cpp should repack the weights, which copies some types into another order for special kernels. For a
-/// dense q4_k model on a CPU with AVX2 but no AVX-512, those kernels decode a fifth slower than the plain ones, and
-/// read a prompt no faster.
+/// dense q4_k model on a CPU with AVX2 but no AVX-512, ggml's special kernels decode a fifth slower than its plain ones,
+/// and read a prompt no faster.
 fn benefits_from_repacking(file: &Gguf) -> bool {
+    if enginery_kernels::takes_weights_of(sys::GGML_TYPE_Q4_K) {
+        return true;
+    }
     !(has_kernel("AVX2") && !has_kernel("AVX512") && file.is_dense_q4_k())
 }
 
