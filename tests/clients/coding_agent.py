@@ -78,6 +78,8 @@ def run(agent, url, task, files, seconds):
             finally:
                 output.seek(0)
                 printed = output.read()
+                # The agent has shared this stream, and may have left it non-blocking.
+                os.set_blocking(sys.stderr.fileno(), True)
                 print(printed, file=sys.stderr)
     return [json.loads(line) for line in printed.splitlines()]
 
