@@ -108,6 +108,8 @@ def compare(model: str, weights: str, folder: Path, works: list[Work], rounds: i
         "model": model,
         "quantization": {"weights": weights, "method": "rtn"},
         "target": {"batch_size": CLIENTS, "sequence_length": length},
+        # Replies that ignore their end repeat themselves, and a lookup would guess them for free.
+        "serve": {"lookup": False},
         "validate": {"tokens": 16, "skip": ["conversion", "perplexity", "kl", "top1", "context"]},
     }
     (folder / "jobs").mkdir()
