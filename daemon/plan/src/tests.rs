@@ -185,7 +185,7 @@ fn one_error_holds_the_problems_of_every_step() {
 fn the_json_has_the_documented_fields_in_order() {
     let json = json!(plan("", &cpu_host()).unwrap());
     let keys: Vec<&str> = json.as_object().unwrap().keys().map(String::as_str).collect();
-    let expected = "model commit architecture parameters download_bytes missing_bytes precision bits_per_weight \
+    let expected = "model commit architecture parameters capabilities download_bytes missing_bytes precision bits_per_weight \
         fallbacks engine_bytes build_memory_bytes least_memory_bytes serve_memory_bytes placement ranks export tool \
         load serving limits defaults warnings reference changes method calibration";
     assert_eq!(keys.join(" "), expected);

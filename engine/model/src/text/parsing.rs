@@ -72,6 +72,16 @@ impl Model for UncachedBpe {
 #[cfg(target_os = "linux")]
 fn a_tokenizer_that_is_dropped_leaves_no_words_behind() {
     use serde_json::json;
+    const IS_ALONE: &str = "ENGINERY_TEST_IS_ALONE";
+    // The memory of other tests would count too, so this one runs again in a process of its own.
+    if std::env::var_os(IS_ALONE).is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = alone.arg("leaves_no_words_behind").env(IS_ALONE, "1").output().unwrap();
+        let printed = String::from_utf8_lossy(&output.stdout);
+        assert!(printed.contains("ok. 1 passed"), "{printed}");
+        return;
+    }
+
     let vocabulary: HashMap<_, _> = (0..10).map(|digit| (digit.to_string(), digit)).collect();
     let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": [] });
     let source = json!({ "model": model, "pre_tokenizer": { "type": "Whitespace" } }).to_string();
